@@ -3,7 +3,8 @@
 import argparse
 import json
 import time
-from collections.abc import Callable
+from collections import Counter
+from itertools import count, product
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from rlhf.data.prompts import Prompts
 from rlhf.data.read import read_data
 from rlhf.engine.plain import padded
 from rlhf.models.agent import Agent
+from rlhf.records import Prompt
 from rlhf.runtime.ranks import Ranks
 
 
@@ -25,40 +27,47 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--set", type=json.loads, default={}, help="a JSON object of workload fields to replace")
     parser.add_argument("--samplers", nargs="+", default=["rlhf", "generate", "generate_batch"])
+    parser.add_argument("--batches", type=int, default=4, help="of other prompts each; the samplers take turns")
     args = parser.parse_args()
     work = WORKLOADS[args.workload] | args.set
     config, ranks = load_config(config_of(work, args.prompts, None)), Ranks(args.precision)
     agent = Agent(config, ranks, learn=False)
-    prompts = Prompts(read_data(config), config, agent.tokenizer, agent.context).take(0, config.rollout.prompts)
-    rows = [prompt.ids for prompt in prompts for _ in range(config.rollout.samples_per_prompt)]
+    data = Prompts(read_data(config), config, agent.tokenizer, agent.context)
     stock = AutoModelForCausalLM.from_pretrained(work["model"], dtype=ranks.dtype).to(ranks.device)
-    end = agent.tokenizer.eos_token_id
+    end, keys = agent.tokenizer.eos_token_id, count()
 
     def settings(new: int) -> GenerationConfig:
         return GenerationConfig(max_new_tokens=new, do_sample=True, top_k=0, eos_token_id=end, pad_token_id=end)
 
-    def ours(new: int) -> int:
-        return sum(len(completion.ids) for completion in agent.sample(prompts, (0,), max_new_tokens=new))
+    def rows_of(prompts: list[Prompt]) -> list[list[int]]:
+        return [prompt.ids for prompt in prompts for _ in range(config.rollout.samples_per_prompt)]
 
-    def generate(new: int) -> int:
-        batch = padded(rows, ranks.device, "left", end)
+    def ours(prompts: list[Prompt], new: int) -> int:
+        return sum(len(completion.ids) for completion in agent.sample(prompts, (next(keys),), max_new_tokens=new))
+
+    def generate(prompts: list[Prompt], new: int) -> int:
+        batch = padded(rows_of(prompts), ranks.device, "left", end)
         ids = stock.generate(**batch, generation_config=settings(new))[:, batch["input_ids"].shape[1] :]
         return sum(row.index(end) + 1 if end in row else len(row) for row in ids.tolist())
 
-    def generate_batch(new: int) -> int:
+    def generate_batch(prompts: list[Prompt], new: int) -> int:
         batching = ContinuousBatchingConfig(max_memory_percent=0.2, max_batch_tokens=512)
-        results = stock.generate_batch(rows, settings(new), continuous_batching_config=batching, progress_bar=False)
+        results = stock.generate_batch(
+            rows_of(prompts), settings(new), continuous_batching_config=batching, progress_bar=False
+        )
         return sum(len(result.generated_tokens) for result in results.values())
 
-    samplers: dict[str, Callable[[int], int]] = {"rlhf": ours, "generate": generate, "generate_batch": generate_batch}
-    result = {"workload": args.workload, "precision": args.precision, "rows": len(rows)}
+    samplers = {"rlhf": ours, "generate": generate, "generate_batch": generate_batch}
+    tokens, seconds, size = Counter[str](), Counter[str](), config.rollout.prompts
+    torch.manual_seed(0)
     for name in args.samplers:
-        torch.manual_seed(0)
-        samplers[name](2)
-        start = time.perf_counter()
-        tokens = samplers[name](config.rollout.max_new_tokens)
-        result[name] = round(tokens / (time.perf_counter() - start), 1)
-    print(json.dumps(result))
+        samplers[name](data.take(0, size), 2)
+    for batch, name in product(range(args.batches), args.samplers):
+        prompts, start = data.take(batch * size, size), time.perf_counter()
+        tokens[name] += samplers[name](prompts, config.rollout.max_new_tokens)
+        seconds[name] += time.perf_counter() - start
+    rates = {name: round(tokens[name] / seconds[name], 1) for name in args.samplers}
+    print(json.dumps({"workload": args.workload, "precision": args.precision, **rates, "tokens": tokens}))
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
 
 from rlhf.engine import packed, sampler
-from rlhf.engine.attention import Scoring, masked_attention
+from rlhf.engine.attention import Scoring
 from rlhf.engine.network import Network
 from rlhf.engine.probe import probe
 from tests import tiny
@@ -25,8 +26,8 @@ def flash_by_its_definition(
         visible = causal_lower_right(b - a, d - c)._materialize()
         if window_size[0] >= 0:
             visible = visible.triu((d - c) - (b - a) - window_size[0])
-        parts = (query[None, a:b], key[None, c:d], value[None, c:d])
-        outputs.append(masked_attention(*parts, visible[None], Scoring(scale, None, None, None))[0])
+        parts = (part.transpose(0, 1) for part in (query[a:b], key[c:d], value[c:d]))
+        outputs.append(scaled_dot_product_attention(*parts, visible, scale=scale, enable_gqa=True).transpose(0, 1))
     return torch.cat(outputs)
 
 

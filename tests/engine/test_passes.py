@@ -51,10 +51,10 @@ def test_ranks_get_equal_tokens_and_not_equal_rows():
     assert split([[[0] * 30], [[1] * 10], [[2] * 10], [[3] * 10]], 100, 2, packed=True) == [[0], [1, 2, 3]]
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "phi", "granite"])
-def test_many_tiles_bands_and_head_chunks_give_the_stock_gradient_of_logprobs_and_entropy(name, monkeypatch):
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss", "phi", "granite"])
+def test_many_tiles_and_head_chunks_give_the_stock_gradient_of_logprobs_and_entropy(name, monkeypatch):
     monkeypatch.setattr(packed, "TILE", 8)
-    monkeypatch.setattr(packed, "BAND", 40)
+    monkeypatch.setattr(packed, "MASKS", 800)
     monkeypatch.setitem(head.CHUNK, tiny.DEVICE.type, 31 * 7)
     model = families.build(name).to(tiny.DEVICE)
     stock = copy.deepcopy(model)
