@@ -70,7 +70,7 @@ class Runner:
         """The network with whole weights and no hooks."""
         with self.learner.whole() if self.learner else nullcontext(self.network) as network:
             assert isinstance(network, Network)
-            if network is not self.network and not network.is_compiled:
+            if network is not self.network and self._compile and not (network.is_compiled or network.plain_because):
                 network.wrap_layers(self._compile, recompute=False)
             yield network
 
@@ -90,17 +90,20 @@ class Runner:
         units = [list(map(inputs_of, pairs[start : start + together])) for start in range(0, len(pairs), together)]
         limit = self.max_read_tokens if loss is None and not self.network.plain_because else self.max_tokens
         passes = split(units, limit, ranks.count, not self.network.plain_because)[ranks.index :: ranks.count]
-        mine: list[tuple[Tensor, Outputs]] = []
-        for number, chosen in enumerate(passes, 1):
+
+        def run(chosen: list[int], last: bool) -> tuple[Tensor, Outputs]:
+            """Its graph ends with it. The nodes of an old one would lie in the way of the next pass's activations."""
             rows = [unit * together + offset for unit in chosen for offset in range(together)]
             places = token_places(lengths, rows)
             outputs = forward(replace(reading, pairs=[pairs[row] for row in rows] or _FILLER))
             outputs = {name: output[: len(places)] for name, output in outputs.items()}
             if loss is not None and self.learner is not None:
                 share, recorded = loss(outputs, places)
-                self.learner.backward(share, last=number == len(passes))
+                self.learner.backward(share, last)
                 outputs |= recorded
-            mine.append((places, {name: output.detach() for name, output in outputs.items()}))
+            return places, {name: output.detach() for name, output in outputs.items()}
+
+        mine = [run(chosen, number == len(passes)) for number, chosen in enumerate(passes, 1)]
         joined = {name: torch.cat([outputs[name] for _, outputs in mine]).cpu() for name in mine[0][1]}
         everyone = ranks.gather((torch.cat([places for places, _ in mine]), joined))
         order = torch.cat([places for places, _ in everyone]).argsort()

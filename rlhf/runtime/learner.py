@@ -21,6 +21,7 @@ from rlhf.runtime.ranks import Ranks
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 FILE_ELEMENTS = 2**26  # Saving holds one file in host memory: this many weights (or one larger), with their moments.
+_SPARE: list[torch.UntypedStorage] = []  # On a CPU, the block of the last gradient.
 
 
 def twin(module: nn.Module) -> Any:
@@ -154,9 +155,9 @@ class Replica(Learner):
 
     def _backward(self, loss: Tensor, last: bool) -> None:
         if self._gradient is None:
-            # One block, and only while this model trains: many small ones would splinter the heap between activations.
+            # One block, which models that train in turn share: many small ones would splinter the heap.
             sizes = [-(-master.numel() // 64) * 64 for master in self.masters.values()]  # Each part starts aligned.
-            self._gradient = torch.zeros(sum(sizes), device=self.ranks.device)
+            self._gradient = _zeros(sum(sizes), self.ranks.device)
             for master, part in zip(self.masters.values(), self._gradient.split(sizes), strict=True):
                 master.grad = part[: master.numel()].view_as(master)
         loss.backward()
@@ -177,6 +178,8 @@ class Replica(Learner):
                 if parameter is not self.masters[name]:
                     parameter.copy_(self.masters[name])
         self.optimizer.zero_grad()
+        if self._gradient is not None and self._gradient.is_cpu:
+            _SPARE[:] = [self._gradient.untyped_storage()]
         self._gradient = None
         return norm
 
@@ -191,9 +194,19 @@ class Replica(Learner):
             self.trained[name].copy_(self.masters[name])
 
 
+def _zeros(size: int, device: torch.device) -> Tensor:
+    """Takes over the spare block. Were it freed, it would be cut up, and the heap would grow by another."""
+    if device.type == "cpu" and _SPARE and _SPARE[0].nbytes() >= 4 * size:
+        return torch.empty(0).set_(_SPARE.pop())[:size].zero_()
+    _SPARE.clear()
+    return torch.zeros(size, device=device)
+
+
 def _move_gradient(master: Any, parameter: Any) -> None:
     """Sums in fp32, and frees the bf16 gradient while the backward pass goes on."""
-    master.grad.add_(parameter.grad)
+    piece = 2**18 if master.is_cpu else master.numel()  # A CPU first makes an fp32 copy of what it adds.
+    for total, new in zip(master.grad.view(-1).split(piece), parameter.grad.reshape(-1).split(piece), strict=True):
+        total.add_(new)
     parameter.grad = None
 
 
