@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from rlhf.config.training import Job
 from rlhf.errors import Interrupted, RewardError, UserError
@@ -72,6 +73,13 @@ class Loop(ABC):
             raise UserError(
                 f"the {what} has changed since {self.run.folder} was saved; undo that, or set another output"
             )
+
+    def evaluates_on(self, *setting: object) -> None:
+        """A score on other examples, or sampled in another way, does not compare with the best so far."""
+        fingerprint = f"{crc32(json.dumps(setting).encode()):08x}"
+        if self.state.get("evaluation", fingerprint) != fingerprint and self.state.pop("best", None) is not None:
+            self.notes.append("The evaluation has changed, so the next one will replace best/. Copy that to keep it.")
+        self.state["evaluation"] = fingerprint
 
     def __iter__(self) -> Iterator[Step]:
         if self._spent:  # Its folder's lock and its rewards are closed.

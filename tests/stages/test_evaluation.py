@@ -73,6 +73,16 @@ def test_the_best_checkpoint_outlives_later_ones_and_a_resume(tmp_path):
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-4"]
 
 
+@pytest.mark.parametrize(
+    ("change", "replaced"), [({"prompts": 2}, True), ({"top_p": 0.5}, True), ({"every": 3}, False)]
+)
+def test_a_best_score_counts_only_for_the_same_evaluation(tmp_path, change, replaced):
+    job, script = tiny.job(tmp_path, steps=2, evaluation=held_out(tmp_path)), scripted(0, 10, 30, 20)
+    rlhf.train(job, [script])
+    run = rlhf.train(job | {"steps": 3, "evaluation": held_out(tmp_path, **change)}, [script])
+    assert (weights(run / "best") == weights(run)) == replaced
+
+
 def test_a_run_stops_at_its_held_out_reward_or_its_kl(tmp_path):
     job = tiny.job(tmp_path, steps=9, evaluation=held_out(tmp_path, every=2))
     run = rlhf.train(job | {"stop": {"reward": 15}}, [scripted(0, 10, 20)])
