@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs only when it runs, and checks its input before it imports torch."""
 
+import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
@@ -152,6 +153,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
     try:
         args.action(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would try to flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
     except UserError as error:
         from rlhf.runtime.terminal import printable
 

@@ -120,3 +120,11 @@ def test_a_run_that_a_signal_stops_exits_with_tempfail(tmp_path):
     with pytest.raises(SystemExit) as stopped:
         main(["train", str(tmp_path / "job.yaml")])
     assert stopped.value.code == os.EX_TEMPFAIL and (tmp_path / "run/checkpoints/step-1").is_dir()
+
+
+def test_a_closed_pipe_ends_a_command_quietly(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([sys.executable, "-m", "rlhf", "init", tmp_path], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -35,7 +35,8 @@ def adapt(model: Any, lora: Lora, base: Source, causal: bool, seed: int) -> Any:
             try:
                 adapted = get_peft_model(model, settings)
             except ValueError as error:
-                raise UserError(f"lora.targets does not fit {base.model}: {error!s:.300}") from error
+                part = base.model if causal else f"the critic, which is {base.model} without its LM head"
+                raise UserError(f"lora.targets does not fit {part}: {error!s:.300}") from error
     settings = adapted.peft_config["default"]
     settings.base_model_name_or_path, settings.revision = base.model, base.revision
     model = cast(adapted.get_base_model(), dtype).eval()  # peft leaves the adapter's dropout on.

@@ -82,3 +82,5 @@ def test_a_runs_critic_reads_the_same_from_its_folder_and_as_another_runs_start(
 def test_targets_that_name_no_module_are_refused(tmp_path):
     with pytest.raises(rlhf.UserError, match=r"lora\.targets"):
         rlhf.Trainer(tiny.job(tmp_path, lora={"targets": ["nowhere"]}))
+    with pytest.raises(rlhf.UserError, match=r"lora\.targets does not fit the critic"):
+        rlhf.Trainer(tiny.job(tmp_path, lora={"targets": ["lm_head"]}))
