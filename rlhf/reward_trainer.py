@@ -24,7 +24,7 @@ from rlhf.loop import Loop, step_budget
 from rlhf.models.critic import load_critic
 from rlhf.models.export import save_model
 from rlhf.models.loading import load_model_config, load_tokenizer, quietly
-from rlhf.models.runner import Outputs, Runner, compiles
+from rlhf.models.runner import Outputs, Runner, fuses
 from rlhf.records import Metrics, Step
 from rlhf.rewards.model import encode, scored_pair
 from rlhf.runtime.card import write_card
@@ -53,11 +53,14 @@ class RewardTrainer(Loop):
         trunk, head, _ = load_critic(config, self.ranks.dtype)
         head.weight, head.bias = torch.nn.Parameter(head.weight.data[:1].clone()), None  # type: ignore[assignment]
         with quietly():
-            network = probe(Network(trunk, head, compiles(config, self.ranks)).to(self.ranks.device))
+            network = probe(Network(trunk, head, fuses(config, self.ranks)).to(self.ranks.device))
         self.runner = Runner(network, config, self.ranks, config.update.max_tokens, config, config.head_lr)
         assert self.runner.learner is not None
         self.learners = {"reward-model": self.runner.learner}
         self.orders: dict[int, np.ndarray] = {}
+        picks = np.random.RandomState(0).permutation(len(data.held_out.usable))[: config.evaluation.pairs]
+        self.held_out = self._reading(data.held_out, picks)
+        self.evaluates_on(self.held_out.pairs)
 
     def step(self, number: int, stop: Stop) -> Step:
         config, count = self.config, self.config.update.pairs
@@ -109,10 +112,8 @@ class RewardTrainer(Loop):
         return Reading([scored_pair(ids, tokenizer.pad_token_id) for ids in texts])
 
     def _evaluate(self, prefix: str) -> Metrics:
-        held_out = self.data.held_out
-        picks = np.random.RandomState(0).permutation(len(held_out.usable))[: self.config.evaluation.pairs]
-        reading = self._reading(held_out, picks)
-        return self._measure(prefix, reading, self.runner.read(reading)) | {f"{prefix}pairs": len(picks)}
+        reading = self.held_out
+        return self._measure(prefix, reading, self.runner.read(reading)) | {f"{prefix}pairs": len(reading.pairs) // 2}
 
     def _measure(self, prefix: str, reading: Reading, outputs: Outputs) -> Metrics:
         """A tie counts as half right."""

@@ -149,7 +149,11 @@ class Job(Section):
     seed: int = key(0, "Fixes the order of the data, the samples and new weights.", ge=0, lt=2**32)
     output: str = key("runs/run", "The run's folder. By default `runs/` and the config file's name.", free=True)
     precision: Literal["auto", "fp32", "bf16"] = key("auto", "`auto` is bf16 where the device computes in it.")
-    compile: bool | None = key(None, "Compiled layers, fused attention, CUDA graphs. By default on a GPU.", free=True)
+    compile: bool | None = key(
+        None,
+        "Compiled layers and CUDA graphs. By default on a GPU without DeepSpeed. `false`: no fused attention either.",
+        free=True,
+    )
     memory: Memory = key(Memory(), "Trades between memory and speed.", free=True)
     checkpoint: Checkpoint = key(Checkpoint(), "Saving.", free=True)
     tracking: Tracking = key(Tracking(), "What is recorded, and where.", free=True)

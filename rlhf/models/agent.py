@@ -21,7 +21,7 @@ from rlhf.models import critic as critics
 from rlhf.models.adapters import adapt
 from rlhf.models.export import save_model
 from rlhf.models.loading import adapter_base, at, load_model, load_model_config, load_tokenizer, quietly
-from rlhf.models.runner import Runner, compiles
+from rlhf.models.runner import Runner, fuses
 from rlhf.models.text import Text
 from rlhf.records import Completion, Prompt
 from rlhf.runtime.card import write_card
@@ -114,7 +114,7 @@ class Agent:
             self.critic = self._runner(self._probed(trunk, head))
 
     def _probed(self, model: Any, head: Any) -> Network:
-        return probe(Network(model, head, compiles(self.config, self.ranks)).to(self.ranks.device))
+        return probe(Network(model, head, fuses(self.config, self.ranks)).to(self.ranks.device))
 
     def _runner(
         self, network: Network, optimizer: Any = None, head_lr: float | None = None, placement: str = "device"

@@ -23,8 +23,14 @@ Loss = Callable[[Outputs, Tensor], tuple[Tensor, Outputs]]
 _FILLER: list[Pair] = [([0], [0])]  # Under DeepSpeed every rank must run as many passes as the others.
 
 
+def fuses(job: Job, ranks: Ranks) -> bool:
+    """Flash attention and the decode kernel."""
+    return ranks.device.type == "cuda" and job.compile is not False
+
+
 def compiles(job: Job, ranks: Ranks) -> bool:
-    return ranks.device.type == "cuda" if job.compile is None else job.compile
+    """Compiled layers and CUDA graphs. Beside DeepSpeed they have not run on a GPU, so there they must be asked for."""
+    return ranks.device.type == "cuda" and ranks.zero_stage is None if job.compile is None else job.compile
 
 
 def token_places(lengths: Tensor, rows: Sequence[int] | Tensor) -> Tensor:
@@ -54,6 +60,7 @@ class Runner:
         # A pass with no gradient keeps no layer's activations, as a recomputed one keeps few.
         self.max_read_tokens = max_tokens or default_max_tokens(network.model.config, ranks.dtype.itemsize, True, gpu)
         self._compile = compiles(job, ranks)
+        network.capturable &= self._compile
         self.learner: Learner | None = None
         self._frozen: Frozen | None = None
         if optimizer is not None:

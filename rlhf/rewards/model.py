@@ -16,7 +16,7 @@ from rlhf.engine.packed import Pair
 from rlhf.engine.probe import context_length, probe
 from rlhf.errors import UserError
 from rlhf.models.loading import load_scorer, load_tokenizer, quietly
-from rlhf.models.runner import Runner, compiles
+from rlhf.models.runner import Runner, fuses
 from rlhf.records import Completion, Message
 from rlhf.runtime.ranks import Ranks
 
@@ -63,7 +63,7 @@ class RewardModel:
         if self.is_decoder:
             model.score.__class__ = ValueHead
             with quietly():
-                network = probe(Network(model.base_model, model.score, compiles(config, ranks)))
+                network = probe(Network(model.base_model, model.score, fuses(config, ranks)))
         else:
             use_onednn(model)
             network = _Classifier(model)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf.engine import head, packed
+from rlhf.engine.attention import Scoring
 from rlhf.engine.batching import split
 from rlhf.engine.network import Network, Reading
 from rlhf.engine.packed import Packed
@@ -123,10 +124,10 @@ def test_gradient_checkpointing_keeps_less_and_leaves_dropout_off():
     assert after < before / 3 and torch.equal(outputs["logprobs"], expected["logprobs"])
 
 
-@pytest.mark.gpu
+@pytest.mark.compiles
 @pytest.mark.parametrize("recompute", [False, True])
 def test_compiled_layers_give_the_stock_numbers(recompute):
-    model = families.build("qwen2").cuda()
+    model = families.build("qwen2").to(tiny.DEVICE)
     stock = copy.deepcopy(model)
     network = probe(Network(model, fused=True))
     network.wrap_layers(compile_them=True, recompute=recompute)
@@ -134,7 +135,43 @@ def test_compiled_layers_give_the_stock_numbers(recompute):
     sample(network, rows, Sampling(40, 0.7, 1.0, lambda _: False), 2**24, 64)
     pairs = [(row.prompt, row.ids) for row in rows]
     got, expected = network(Reading(pairs, 0.7))["logprobs"], stock_logprobs(stock, pairs, 0.7)
-    decoded = torch.tensor([record[0] for row in rows for record in row.records]).cuda()
+    decoded = torch.tensor([record[0] for row in rows for record in row.records]).to(tiny.DEVICE)
     assert (got - expected).abs().max() < 5e-5 and (decoded - expected).abs().max() < 5e-5
     theirs = gradient(stock, expected)
     assert (gradient(model, got) - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@given(
+    st.lists(sequences, min_size=1, max_size=6), st.sampled_from([None, 3]), st.sampled_from([None, 2.0]), st.booleans()
+)
+def test_tiled_attention_has_the_gradients_of_its_definition(rows, window, cap, has_sinks):
+    layout, draw = Packed(rows, torch.device("cpu")), torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(len(layout.ids), *shape, generator=draw) for shape in ((6, 8), (2, 8), (2, 4)))
+    sinks = torch.randn(6, generator=draw)
+    inputs = [part.requires_grad_() for part in (query, key, value, *[sinks] * has_sinks)]
+    expected = {}
+    for path in layout.paths:
+        for end, place in enumerate(path, 1):
+            seen = path[:end][-(window or end) :]
+            scores = torch.einsum("hd,khd->hk", query[place], key[seen].repeat_interleave(3, 1)) * 0.4
+            scores = cap * torch.tanh(scores / cap) if cap else scores
+            weights = torch.cat([scores, sinks[:, None]][: 1 + has_sinks], 1).softmax(1)[:, : len(seen)]
+            expected[place] = torch.einsum("hk,khd->hd", weights, value[seen].repeat_interleave(3, 1))
+    expected = torch.stack([expected[place] for place in sorted(expected)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packed, "TILE", 5)
+        got = layout.attend(query, key, value, Scoring(0.4, window, cap, sinks if has_sinks else None))
+        slope = torch.randn(got.shape, generator=draw)
+        torch.testing.assert_close(
+            torch.autograd.grad(got, inputs, slope), torch.autograd.grad(expected, inputs, slope)
+        )
+    torch.testing.assert_close(got, expected)
+
+
+def test_attention_scores_in_the_thousands_are_not_rounded_to_bf16():
+    query, key, value = torch.randn(3, 20, 2, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    query[..., 0] = key[..., 0] = 64
+    got = Packed([list(range(20))], torch.device("cpu")).attend(query, key, value, Scoring(0.5, None, None, None))
+    exact = (part.double().transpose(0, 1) for part in (query, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True, scale=0.5).transpose(0, 1)
+    assert (got - expected).abs().max() < 0.03

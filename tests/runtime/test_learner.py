@@ -31,6 +31,15 @@ def test_no_gradient_is_kept_in_bf16_or_after_a_step():
     assert all(master.grad is None for master in learner.masters.values())
 
 
+def test_learners_that_take_turns_with_one_block_keep_their_own_gradients():
+    first, second, alone = learner_of("bf16"), learner_of("bf16", seed=1), learner_of("bf16")
+    train(second, [0])
+    accumulate(first, 0)
+    train(second, [1, 2])
+    accumulate(alone, 0)
+    torch.testing.assert_close(first.gradients(), alone.gradients(), rtol=0, atol=0)
+
+
 def test_a_state_in_many_files_loads_and_a_missing_one_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(learner_module, "FILE_ELEMENTS", 2000)
     saved, loaded = learner_of("fp32"), learner_of("fp32", seed=1)

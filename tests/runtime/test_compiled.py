@@ -1,4 +1,4 @@
-"""A GPU's default settings, which the other launch tests turn off: bf16, compiled layers, fused kernels and graphs."""
+"""What the other launch tests turn off: bf16 and compiled layers, and on a GPU the fused kernels and graphs."""
 
 import json
 
@@ -9,7 +9,8 @@ from tests import tiny
 from tests.runtime import launching
 
 
-@pytest.mark.gpu
+@pytest.mark.compiles
+@pytest.mark.parametrize("compile_key", [None, True] if launching.CUDA else [True])
 @pytest.mark.parametrize(
     ("kind", "sections"),
     [
@@ -20,9 +21,9 @@ from tests.runtime import launching
     ],
     ids=["ddp-lora", "zero2", "zero3", "offload"],
 )
-def test_reward_rises_across_a_resume(tmp_path, kind, sections):
+def test_reward_rises_across_a_resume(tmp_path, kind, sections, compile_key):
     rollout = {"prompts": 12, "samples_per_prompt": 4}
-    config = tiny.job(tmp_path, precision="auto", compile=None, rollout=rollout, kl={"coef": 0.002}, **sections)
+    config = tiny.job(tmp_path, precision="bf16", compile=compile_key, rollout=rollout, kl={"coef": 0.002}, **sections)
     (tmp_path / "job.yaml").write_text(json.dumps(config))
     for steps in (20, 30):
         status = launching.launch(kind, tmp_path / "log", "-m", "rlhf", "train", "job.yaml", f"--steps={steps}")
