@@ -153,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal cannot show.
     try:
         args.action(args)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:  # The reader has left, as `head` does. Python would try to flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None

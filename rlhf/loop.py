@@ -76,7 +76,8 @@ class Loop(ABC):
 
     def evaluates_on(self, *setting: object) -> None:
         """A score on other examples, or sampled in another way, does not compare with the best so far."""
-        fingerprint = f"{crc32(json.dumps(setting).encode()):08x}"
+        text = json.dumps(setting, default=lambda _: None)  # An image's repr would hold its address.
+        fingerprint = f"{crc32(text.encode()):08x}"
         if self.state.get("evaluation", fingerprint) != fingerprint and self.state.pop("best", None) is not None:
             self.notes.append("The evaluation has changed, so the next one will replace best/. Copy that to keep it.")
         self.state["evaluation"] = fingerprint

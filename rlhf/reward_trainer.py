@@ -60,7 +60,7 @@ class RewardTrainer(Loop):
         self.orders: dict[int, np.ndarray] = {}
         picks = np.random.RandomState(0).permutation(len(data.held_out.usable))[: config.evaluation.pairs]
         self.held_out = self._reading(data.held_out, picks)
-        self.evaluates_on(self.held_out.pairs)
+        self.evaluates_on(*data.held_out.answers(picks))
 
     def step(self, number: int, stop: Stop) -> Step:
         config, count = self.config, self.config.update.pairs

@@ -49,9 +49,14 @@ class Trainer(Loop):
         self.state = {"position": 0, "kl_coef": config.kl.coef, "normalizer": asdict(agent.normalizer), **self.state}
         agent.normalizer = Normalizer(**self.state["normalizer"])
         self.state["merged"] = config.lora is not None and config.lora.merge  # A change of it calls for a new export.
-        if evaluation := config.evaluation:
-            sampling = evaluation.model_dump(include={"samples_per_prompt", "max_new_tokens", "temperature", "top_p"})
-            self.evaluates_on([prompt.ids for prompt in self.prompts.held_out()], sampling)
+        if own := config.evaluation:
+            self.evaluates_on(
+                [(prompt.content, prompt.columns) for prompt in self.prompts.held_out()],  # Ids may hold today's date.
+                own.max_new_tokens or config.rollout.max_new_tokens,
+                config.rollout.temperature if own.temperature is None else own.temperature,
+                own.samples_per_prompt,
+                own.top_p,
+            )
         self.notes += self.prompts.notes
         if agent.critic and self.steps <= config.critic.warmup_steps:
             self.notes.append(

@@ -118,9 +118,10 @@ class Estimate:
         rows = min(
             math.ceil(config.rollout.prompts * config.rollout.samples_per_prompt / machine.ranks), ROWS[machine.kind]
         )
-        # ZeRO-3 gathers what it trains. A CPU lays the weights out a second time, for decoding.
+        # ZeRO-3 gathers what it trains. A CPU lays the weights out a second time, and keeps its gradient's block.
         need = self.policy.trained * machine.itemsize * (machine.launch.zero_stage == 3)
         need += self.weights * (machine.kind == "cpu")
+        need += 4 * self.policy.trained * (machine.kind == "cpu" and not machine.launch.zero_stage)
         free = (machine.capacity - self.held.total() - need) / 2 if machine.kind == "cuda" else 2 * GIB
         budget = config.memory.cache_gib * GIB if config.memory.cache_gib else free
         self.phases["sampling"] = need + max(row, min(budget, rows * row)) + 12 * rows * self.policy.table[0]

@@ -74,12 +74,23 @@ def test_the_best_checkpoint_outlives_later_ones_and_a_resume(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "replaced"), [({"prompts": 2}, True), ({"top_p": 0.5}, True), ({"every": 3}, False)]
+    ("keys", "kind", "replaced"),
+    [
+        ({"prompts": 2}, "short", True),
+        ({"top_p": 0.5}, "short", True),
+        ({}, "corrected", True),
+        ({"every": 3, "max_new_tokens": 10, "temperature": 1}, "short", False),
+    ],
 )
-def test_a_best_score_counts_only_for_the_same_evaluation(tmp_path, change, replaced):
-    job, script = tiny.job(tmp_path, steps=2, evaluation=held_out(tmp_path)), scripted(0, 10, 30, 20)
+def test_a_best_score_counts_only_for_the_same_evaluation(tmp_path, keys, kind, replaced):
+    template = "{% for digit in strftime_now('%f') %}{{ 'abcdefghij'[digit | int] }}{% endfor %}" + tiny.CHAT_TEMPLATE
+    data, rewards = {"chat": True, "chat_template": template}, [{"builtin": "regex", "pattern": "a"}]
+    job = tiny.job(tmp_path, steps=2, evaluation=held_out(tmp_path), data=data, rewards=rewards)
+    script = scripted(0, 10, 30, 20)
     rlhf.train(job, [script])
-    run = rlhf.train(job | {"steps": 3, "evaluation": held_out(tmp_path, **change)}, [script])
+    evaluation, file = held_out(tmp_path, **keys), tmp_path / "held.jsonl"
+    file.write_text(file.read_text().replace("short", kind))
+    run = rlhf.train(job | {"steps": 3, "evaluation": evaluation}, [script])
     assert (weights(run / "best") == weights(run)) == replaced
 
 
