@@ -1,7 +1,7 @@
 """Packed attention with no fused kernel, a tile of queries at a time.
 
-The backward pass computes each tile's weights again, so nothing is kept but queries, keys and values. On a CPU this
-takes under half the time of torch's own attention, whose products do not go through oneDNN.
+The backward pass computes each tile's weights again, so nothing is kept but queries, keys and values. In bf16 on a CPU
+this takes about half the time of torch's own attention, whose products do not go through oneDNN.
 """
 
 from collections.abc import Callable, Iterator
