@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification
 from rlhf.algorithms.controls import lr_scale
 from rlhf.config import load_config
 from rlhf.config.reward_training import RewardTraining
-from rlhf.data.pairs import Pairs, Preferences, read_pairs
+from rlhf.data.pairs import Answer, Preferences, read_pairs
 from rlhf.engine.network import Network, Reading
 from rlhf.engine.probe import context_length, probe
 from rlhf.errors import UserError
@@ -59,8 +59,9 @@ class RewardTrainer(Loop):
         self.learners = {"reward-model": self.runner.learner}
         self.orders: dict[int, np.ndarray] = {}
         picks = np.random.RandomState(0).permutation(len(data.held_out.usable))[: config.evaluation.pairs]
-        self.held_out = self._reading(data.held_out, picks)
-        self.evaluates_on(*data.held_out.answers(picks))
+        answers = data.held_out.answers(picks)
+        self.held_out = self._reading(answers)
+        self.evaluates_on(*answers)
 
     def step(self, number: int, stop: Stop) -> Step:
         config, count = self.config, self.config.update.pairs
@@ -72,7 +73,8 @@ class RewardTrainer(Loop):
         metrics = self._evaluate("eval/start_") if number == 1 else Metrics()
         scale = lr_scale(config.schedule, config.lr_warmup_steps, number, self.steps)
         with timed(metrics, "step"):
-            reading = self._reading(self.data.training, self._picks(range((number - 1) * count, number * count)))
+            picks = self._picks(range((number - 1) * count, number * count))
+            reading = self._reading(self.data.training.answers(picks))
             metrics |= self._measure("train/", reading, self.runner.accumulate(reading, loss, together=2))
             norm = self.learners["reward-model"].step(scale, scale)
         metrics |= {"train/grad_norm": norm, "train/lr": config.lr * scale, "update/skipped": int(math.isnan(norm))}
@@ -106,9 +108,9 @@ class RewardTrainer(Loop):
         }
         return np.array([self.orders[position // size][position % size] for position in positions])
 
-    def _reading(self, pairs: Pairs, picks: np.ndarray) -> Reading:
+    def _reading(self, answers: list[Answer]) -> Reading:
         tokenizer = self.tokenizer
-        texts = [encode(tokenizer, prompt, text, tokenizer.model_max_length) for prompt, text in pairs.answers(picks)]
+        texts = [encode(tokenizer, prompt, text, tokenizer.model_max_length) for prompt, text in answers]
         return Reading([scored_pair(ids, tokenizer.pad_token_id) for ids in texts])
 
     def _evaluate(self, prefix: str) -> Metrics:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from rlhf.config.training import Job, Optimizer
 from rlhf.engine.batching import default_max_tokens, split
-from rlhf.engine.linear import reuse_freed_memory
 from rlhf.engine.network import Network, Reading
 from rlhf.engine.packed import Pair, inputs_of
 from rlhf.runtime.frozen import Frozen
+from rlhf.runtime.heap import reuse_freed_memory
 from rlhf.runtime.learner import Learner, make_learner
 from rlhf.runtime.ranks import Ranks
 

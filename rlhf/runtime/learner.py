@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from rlhf.config.training import Optimizer
 from rlhf.errors import UserError
+from rlhf.runtime import heap
 from rlhf.runtime.ranks import Ranks
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 FILE_ELEMENTS = 2**26  # Saving holds one file in host memory: this many weights (or one larger), with their moments.
-_SPARE: list[torch.UntypedStorage] = []  # On a CPU, the block of the last gradient.
 
 
 def twin(module: nn.Module) -> Any:
@@ -157,7 +157,7 @@ class Replica(Learner):
         if self._gradient is None:
             # One block, which models that train in turn share: many small ones would splinter the heap.
             sizes = [-(-master.numel() // 64) * 64 for master in self.masters.values()]  # Each part starts aligned.
-            self._gradient = _zeros(sum(sizes), self.ranks.device)
+            self._gradient = heap.take_zeros(sum(sizes), self.ranks.device)
             for master, part in zip(self.masters.values(), self._gradient.split(sizes), strict=True):
                 master.grad = part[: master.numel()].view_as(master)
         loss.backward()
@@ -178,8 +178,8 @@ class Replica(Learner):
                 if parameter is not self.masters[name]:
                     parameter.copy_(self.masters[name])
         self.optimizer.zero_grad()
-        if self._gradient is not None and self._gradient.is_cpu:
-            _SPARE[:] = [self._gradient.untyped_storage()]
+        if self._gradient is not None:
+            heap.give_back(self._gradient)
         self._gradient = None
         return norm
 
@@ -192,14 +192,6 @@ class Replica(Learner):
         self._read(name, kind).copy_(value)
         if kind == "weight":
             self.trained[name].copy_(self.masters[name])
-
-
-def _zeros(size: int, device: torch.device) -> Tensor:
-    """Takes over the spare block. Were it freed, it would be cut up, and the heap would grow by another."""
-    if device.type == "cpu" and _SPARE and _SPARE[0].nbytes() >= 4 * size:
-        return torch.empty(0).set_(_SPARE.pop())[:size].zero_()
-    _SPARE.clear()
-    return torch.zeros(size, device=device)
 
 
 def _move_gradient(master: Any, parameter: Any) -> None:

@@ -1,7 +1,6 @@
 """What the other launch tests turn off: bf16 and compiled layers, and on a GPU the fused kernels and graphs."""
 
 import json
-from statistics import fmean
 
 import pytest
 
@@ -31,6 +30,5 @@ def test_reward_rises_across_a_resume(tmp_path, kind, sections, compile_key):
         assert status == 0, (tmp_path / "log").read_text()[-6000:]
     history = read_records(tmp_path / "run/metrics.jsonl")
     assert [line["step"] for line in history] == list(range(1, 31))
-    rewards = [line["reward/mean"] for line in history]
-    assert rewards[0] < 0.3 and fmean(rewards[20:23]) > 0.4 and fmean(rewards[-5:]) > 0.45
+    assert history[0]["reward/mean"] < 0.3 and history[20]["reward/mean"] > 0.4 and history[-1]["reward/mean"] > 0.45
     assert max(line["policy/sampler_gap"] for line in history) < 0.03
